@@ -44,7 +44,7 @@ def host_time(spelling: str, layers: int) -> None:
 
 def moved_bytes(spelling: str) -> None:
     gpu, session = import_module("tests.virtual_gpu"), Session(decoder_model(_TINY, spelling), "cuda", tune=False)
-    for past in (16, 120, 500, 2000):
+    for past in (16, 250, 260, 510, 1030, 2040):
         cache = np.zeros((1, _TINY.key_heads, past, _TINY.head_size), np.float32)
         fed = {port.name: cache for port in session.get_inputs() if port.name.startswith("past")}
         positions = spelling != "GroupQueryAttention"

@@ -72,21 +72,22 @@ def test_items_of_different_lengths_append_at_their_own_ends():
 
 @virtual_gpu_only
 @pytest.mark.parametrize("spelling", SLOWER)
-def test_the_bytes_that_a_token_writes_do_not_grow_with_the_cache(spelling):
+@pytest.mark.parametrize(("short", "long"), [(130, 250), (1032, 2040)], ids=["whole", "split"])
+def test_the_bytes_that_a_token_writes_do_not_grow_with_the_cache(spelling, short, long):
     """Only the mask does, which is sent, and from which the other spellings compute their own."""
     model, moved = tiny(spelling), {}
     with open_session(model) as session:
-        for past in (130, 250):
+        for past in (short, long):
             text, sequence = Text(model, past=past), session.sequence()
             text.step(sequence)
             before = virtual_gpu.stats()
             text.step(sequence)
             moved[past] = {key: count - before[key] for key, count in virtual_gpu.stats().items()}
-    more = {key: (count - moved[130][key]) / 120 for key, count in moved[250].items()}
+    more = {key: (count - moved[short][key]) / (long - short) for key, count in moved[long].items()}
     assert more["host_to_device_bytes"] <= 8 and more["device_to_host_bytes"] == 0
-    assert more["written_bytes"] <= 16 * (spelling != "GroupQueryAttention")
+    assert more["written_bytes"] <= 4 * (spelling != "GroupQueryAttention")
     row = 2 * TINY.layers * TINY.key_heads * TINY.head_size * 4
-    assert row < moved[130]["written_bytes"] < 130 * row / 4
+    assert row < moved[short]["written_bytes"] < short * row / 4
 
 
 @pytest.mark.slow

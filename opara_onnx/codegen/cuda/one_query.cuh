@@ -112,9 +112,11 @@ template <typename Head, typename Tile, Guard GUARD, typename Op> INLINE void on
   if constexpr (SKIPS_PADDING<Op>) {
     if (!__syncthreads_or(op.wanted(batch, row))) return;
   }
-  // Merging splits takes longer than a second turn does.
   const int end = keys_in_use(op, batch), cached = Tile::APPENDS ? max(min(op.cached(batch), end), 0) : max(end, 0);
-  const int turns = u32(cached + Tile::TURN - 1) / Tile::TURN, splits = turns > 2 ? min(turns, int(gridDim.y)) : 1;
+  // Merging splits takes longer than a second turn does. Their number is a power of two, so that what a token writes
+  // changes only when the cache has doubled.
+  const int turns = u32(cached + Tile::TURN - 1) / Tile::TURN;
+  const int splits = turns > 2 ? min(1 << 32 - __clz(turns - 1), int(gridDim.y)) : 1;
   if (blockIdx.y >= splits) return;
 
   const bool appends = Tile::APPENDS && warp == Tile::CACHE_WARPS;
