@@ -28,8 +28,6 @@ _SECTOR_BYTES = 32
 MIN_SECTOR_USE = 0.85
 #: How far the bytes that the time model is told of may lie from the counted sectors', in any launch.
 MAX_MODEL_ERROR = 0.25
-#: A launch of fewer takes the same time whatever its bytes.
-_LEAST_JUDGED_SECTORS = 1000
 _COLUMNS = (
     "launches | kernels | PTX instructions | sectors | used | modelled | conflicts | in main loops | registers | spills"
 )
@@ -124,8 +122,7 @@ def main() -> None:
     _row("all", everything)
     if spilled_bytes(everything) or total(everything, "loop_conflicts") or sector_use(everything) < MIN_SECTOR_USE:
         sys.exit(f"missed: no spills, no conflicts in main loops, and {MIN_SECTOR_USE:.0%} of sector bytes used")
-    judged = [run for run in everything if run.counts.sectors >= _LEAST_JUDGED_SECTORS]
-    if any(abs(run.modelled_share - 1) > MAX_MODEL_ERROR for run in judged):
+    if any(abs(run.modelled_share - 1) > MAX_MODEL_ERROR for run in everything):
         sys.exit(f"missed: the time model's bytes within {MAX_MODEL_ERROR:.0%} of the counted sectors'")
 
 

@@ -159,9 +159,9 @@ class Body:
             position = self.integer(offset)
             varying = position.varying or mask.varying or value.varying
             self.write(f"{guard}store({pointer} + {position.code}, {value.code});", varying)
-            self._count(storage, offset, None, varying, when)
+            self._count(storage, offset, None, varying, when, stores=True)
             return
-        self._count(storage, offset, start, True, when)
+        self._count(storage, offset, start, True, when, stores=True)
         if not (value.varying and value.dtype == widened(storage.dtype) and value.code.startswith("v")):
             value = self.declare(storage.dtype, value.code, True)
         self.write(f"{guard}store_vector({pointer} + {self.integer(start).code}, {value.code.removesuffix('[l]')});")
@@ -222,10 +222,13 @@ class Body:
         self._names += 1
         return f"{prefix}{self._names}"
 
-    def _count(self, storage: Storage, offset: Index, start: Index | None, varying: bool, mask: Condition) -> None:
-        times = self.runs * self.shares.get(mask, 1.0) / (1 if varying and start is None else self.vector_width)
-        width = 1 if start is None else self.vector_width
-        self.requests.append(Request(offset if start is None else start, storage.dtype.itemsize, width, times))
+    def _count(
+        self, storage: Storage, offset: Index, start: Index | None, varying: bool, mask: Condition, stores: bool = False
+    ) -> None:
+        instructions = self.vector_width if varying and start is None else 1
+        times = self.runs * self.shares.get(mask, 1.0) * instructions / self.vector_width
+        first, width = (offset, 1) if start is None else (start, self.vector_width)
+        self.requests.append(Request(first, storage.dtype.itemsize, width, times, instructions, stores))
 
     def _pointer(self, storage: Storage, qualifier: str) -> str:
         traffic = self.kernel.traffic

@@ -12,7 +12,7 @@ from opara_onnx.codegen.ir.index import Digit, Index, Variable
 SECTOR_BYTES, WARP = 32, 32
 #: How a warp's lanes are spread: each variable that differs among them, and how many neighbouring values it takes.
 Lanes = tuple[tuple[str, int], ...]
-_MOST_ENUMERATED = 64
+_MOST_ENUMERATED, _WIDEST_ACCESS = 64, 16
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,17 @@ class Request:
     width: int
     #: How often all threads together run it, where its mask holds.
     count: float
+    #: The instructions that it is in the code: one for each component, unless these are a vector.
+    instructions: int = 1
+    stores: bool = False
 
 
 def sector_bytes(request: Request, lanes: Lanes) -> float:
-    """Without `lanes`, it is taken to be coalesced."""
+    """Without `lanes`, it is taken to be coalesced. An instruction takes a sector even for one lane."""
     offset, itemsize, width = request.offset, request.itemsize, request.width
-    return request.count * (_per_lane(offset, itemsize, width, lanes) if lanes else width * itemsize)
+    each = _per_lane(offset, itemsize, width, lanes) if lanes else width * itemsize
+    each *= math.ceil(width * itemsize / _WIDEST_ACCESS)  # Each part of a wider vector touches all its sectors.
+    return max(request.count * each, SECTOR_BYTES * min(request.count, request.instructions))
 
 
 @lru_cache(maxsize=1024)

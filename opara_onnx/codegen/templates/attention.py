@@ -140,6 +140,8 @@ class _Attention(Carrier):
         step, head_dim, value_dim = kernel.step, self.k.shape[3], self.v.shape[3]
         grid, unit = self._share_out(kernel), unit_of(self.q.dtype, step)
         multiplier = "CudaCores<float>" if unit == "fp32" else unit.capitalize()
+        if unit == "fp32":  # Each load of a key or a value then takes half of a sector.
+            kernel.fetched += 4 * grid[0] * self.k.shape[2] * (head_dim + value_dim)
         columns = ceil_div(max(head_dim, value_dim), 32) * 32
         kernel.launch(
             "attention",

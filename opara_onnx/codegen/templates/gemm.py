@@ -225,9 +225,8 @@ class TiledGemm(Carrier):
             size_k, weights = element.tensor.shape[2], element.tensor.size * staged.itemsize
         traced: list[Body] = []
 
-        def fetched(**lanes: int) -> float:
-            traced[-1].lanes = lanes
-            return traced[-1].requested_bytes() / (self.shape[0] * extent * self.size_k)
+        def fetched(vector: int = 1, row: int = 1) -> float:
+            return fetched_by_lanes(traced[-1], size_k, extent, vector, row) / (self.shape[0] * extent * self.size_k)
 
         def trace(into: Kernel, vector_width: int, copying: bool = True) -> bool:
             """Whether the operand is memory that can be copied as it is, `vector_width` elements at a time."""
@@ -257,6 +256,12 @@ class TiledGemm(Carrier):
         loading = "ComputedAlongK" if isinstance(element, BlockWeights) else computed_loading(traced[-1])
         each = fetched(vector=2 * chunk, row=16 // chunk) if loading == "ComputedAlongK" else fetched(row=WARP)
         return loading, GemmOperand(each, 0, computed=True)
+
+
+def fetched_by_lanes(body: Body, size_k: int, rows: int, vector: int, row: int) -> int:
+    """An operand's bytes of sectors, if a warp takes so many vectors of so many rows. Lanes past its edges are idle."""
+    body.lanes = {"vector": min(vector, ceil_div(size_k, body.vector_width)), "row": min(row, rows)}
+    return body.requested_bytes()
 
 
 def computed_loading(body: Body) -> str:

@@ -75,7 +75,7 @@ class _Gemv:
         weights = self.b(step).bind(kernel, batches, wide)
         tiling = best_tiling(GemvProblem(batches, *weights[1:], wide.itemsize, bool(self.norm)), step.target)
         early = loads_of(kernel, lambda trial: self._prologue(trial, tiling)) if self.norm else ()
-        self._prologue(kernel, tiling, early)
+        element_bytes = self._prologue(kernel, tiling, early).requested_bytes() / (batches * self.size_k)
         early = loads_of(kernel, lambda trial: self._epilogue(trial, tensor, storage, gated))
         self._epilogue(kernel, tensor, storage, gated, early)
 
@@ -91,7 +91,7 @@ class _Gemv:
         demand = tiling.demand
         kernel.operations += demand.operations
         kernel.round_trips += demand.round_trips
-        kernel.fetched, kernel.padding = demand.fetched, demand.padding
+        kernel.fetched, kernel.padding = tiling.fetched(element_bytes), demand.padding
         kernel.launch(
             "gemv",
             f"{tiling}, {weights.c_type}, {str(gated).lower()}",

@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from opara_onnx.codegen.ir.sectors import SECTOR_BYTES
 from opara_passes.ir.integers import ceil_div
 from opara_passes.ir.kernels import Demand
 from opara_passes.perf.costs import kernel_load
@@ -99,12 +100,17 @@ class GemvTiling:
         loop = 2 * self.pairs * ceil_div(self.chunks, self.lanes) * self.lanes * problem.chunk_instructions
         return self.blocks * (self.threads * fixed + self.chunks * problem.per_chunk * _PER_ELEMENT + loop)
 
+    def fetched(self, element_bytes: float) -> int:
+        """Bytes of sectors, if the prologue loads so many for an element of the vector. An odd column is read twice."""
+        problem = self.problem
+        weights = max(problem.weight_bytes, 2 * problem.batches * problem.half * problem.chunks * 16)
+        return weights + self.blocks * round(self.chunks * problem.per_chunk * element_bytes + SECTOR_BYTES)
+
     @property
     def demand(self) -> Demand:
         """The vector, the first weights and the epilogue's operands travel together. Split-K adds three trips."""
         problem = self.problem
         useful = 4 * problem.batches * problem.half * problem.chunks * problem.per_chunk
-        vector_bytes = self.chunks * problem.per_chunk * problem.itemsize * (1 + problem.normed)
         return Demand(
             self.blocks,
             self.threads,
@@ -114,7 +120,7 @@ class GemvTiling:
             problem.weight_bytes,
             round_trips=ceil_div(self.turns, self.depth) + 3 * (self.splits > 1),
             weights=problem.weight_bytes,
-            fetched=problem.weight_bytes + self.blocks * vector_bytes,
+            fetched=self.fetched(problem.itemsize * (1 + problem.normed)),
             padding=max(2 * self.instructions - useful, 0),
         )
 

@@ -23,7 +23,15 @@ from opara_onnx.codegen.ir.scalar import add, argument, cast, guarded, multiply,
 from opara_onnx.codegen.ir.sectors import WARP
 from opara_onnx.codegen.ir.tensor import Core, FusionRoot, Tensor, compute, elementwise
 from opara_onnx.codegen.ir.value import Condition, Value, current, literal
-from opara_onnx.codegen.templates.gemm import Element, Matrices, TiledGemm, computed_loading, gemm, is_gemv
+from opara_onnx.codegen.templates.gemm import (
+    Element,
+    Matrices,
+    TiledGemm,
+    computed_loading,
+    fetched_by_lanes,
+    gemm,
+    is_gemv,
+)
 from opara_onnx.codegen.templates.gemv import gemv
 from opara_onnx.codegen.templates.gemv_weights import DenseWeights
 from opara_onnx.codegen.templates.tiles import GemmOperand
@@ -162,9 +170,8 @@ class IntegerGemm(TiledGemm):
 
         traced: list[Body] = []
 
-        def fetched(**lanes: int) -> float:
-            traced[-1].lanes = lanes
-            return traced[-1].requested_bytes() / (self.shape[0] * extent * self.size_k)
+        def fetched(vector: int = 1, row: int = 1) -> float:
+            return fetched_by_lanes(traced[-1], size_k, extent, vector, row) / (self.shape[0] * extent * self.size_k)
 
         def trace(into: Kernel, vector_width: int, copying: bool = True) -> bool:
             """Whether the operand is memory that can be copied as it is, `vector_width` bytes at a time."""

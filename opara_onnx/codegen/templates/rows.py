@@ -18,7 +18,7 @@ from opara_onnx.codegen.ir.kernel import Kernel, StepBuilder
 from opara_onnx.codegen.ir.launch import Storage
 from opara_onnx.codegen.ir.live import trace_wanted
 from opara_onnx.codegen.ir.scalar import all_of, argument, as_index, call, minimum, where
-from opara_onnx.codegen.ir.sectors import SECTOR_BYTES, WARP
+from opara_onnx.codegen.ir.sectors import SECTOR_BYTES, WARP, sector_bytes
 from opara_onnx.codegen.ir.tensor import FusionRoot, Tensor, compute, elementwise
 from opara_onnx.codegen.ir.value import Condition, Value, current, literal
 from opara_onnx.codegen.ir.views import reshape, transpose
@@ -188,7 +188,10 @@ class _ThreadGroup:
         shared_bytes = 4 * threads if self.across or self.threads > 32 else 0
         grid = (ceil_div(self.count, self.groups), 1)
         kernel = self.body.kernel
-        if not self.across:  # What a row loads or stores once takes a sector. Groups past the last row repeat it.
-            singles = sum(request.count <= self.count for request in self.body.requests)
-            kernel.fetched = (kernel.requested // self.count + SECTOR_BYTES * singles) * grid[0] * self.groups
+        if not self.across:  # What a row loads or stores once takes a sector. Groups past the last row reload it.
+            lanes, launched = tuple(self.body.lanes.items()), grid[0] * self.groups
+            kernel.fetched = sum(
+                round(max(sector_bytes(x, lanes) / self.count, SECTOR_BYTES) * (self.count if x.stores else launched))
+                for x in self.body.requests
+            )
         kernel.launch("rows", self.name, grid, threads, registers=40, shared_bytes=shared_bytes)
