@@ -80,23 +80,29 @@ def kernels_compile_everywhere(request, monkeypatch, arguments_seen):
         assert all(compiled.cubin.startswith(b"\x7fELF") for compiled in compile_all(sources, arch).values())
 
 
-@pytest.fixture(autouse=True)
-def dependent_launch_everywhere(request, monkeypatch):
+@pytest.fixture(autouse=True, scope="module")
+def dependent_launch_everywhere(request):
+    """Also where a `cache_dir` is filled. It outlasts the tests' own fixtures, which may take the compiler away."""
     if not request.config.getoption("--dependent-launch") or request.path.name == "test_dependent_launch.py":
         yield
         return
     from opara_onnx.codegen.dependent_launch import waits
     from opara_onnx.device import describe
-    from opara_onnx.runtime.cuda import engine, replay
+    from opara_onnx.runtime.cuda.replay import LoadedProgram
+    from opara_onnx.runtime.settings import Settings
     from tests.cuda.machine_code import too_early
 
-    launches, load = {}, replay.LoadedProgram.load
+    launches, load, compiled = {}, LoadedProgram.load, Settings.compiled
 
     def recording(program, *others, **options):
         launches.update((x.launch.source, x.launch) for x in program.nodes if waits(x.launch.source))
         return load(program, *others, **options)
 
-    monkeypatch.setattr(engine, "describe_as", lambda number, _: describe(number).with_dependent_launch())
-    monkeypatch.setattr(replay.LoadedProgram, "load", recording)
-    yield
+    def dependent(settings, graph, inputs, gpu):
+        return compiled(settings, graph, inputs, gpu.with_dependent_launch())
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(Settings, "compiled", dependent)
+        monkeypatch.setattr(LoadedProgram, "load", recording)
+        yield
     assert not [found for launch in launches.values() for found in too_early(launch, describe(0).arch)]
