@@ -1,8 +1,10 @@
 """Ranks the search's trials: by time, and among those that are close, by robustness, memory and streams."""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
-from statistics import fmean
+
+import numpy as np
 
 from opara_passes.perf.costs import Cost
 from opara_passes.schedule.policies.problem import Problem
@@ -43,14 +45,24 @@ def _shortlist(by_time: Sequence[Trial]) -> list[Trial]:
 
 
 def _robust(trials: Sequence[Trial], rivals: Sequence[Trial], problem: Problem) -> list[Trial]:
-    """The trials that, with disturbed times, are on average close to the best and no slower than the rivals."""
+    """The trials that, with disturbed times, are on average close to the best and no slower than the rivals.
+
+    On so few samples some lead by luck. So if any lead by two standard errors, only those count.
+    """
     disturbed = list(_disturbed_costs(problem))
-    averages = {
-        trial: fmean([timeline.micros for timeline in timelines(trial.schedule, problem, disturbed)])
+    samples = {
+        trial: np.reshape([x.micros for x in timelines(trial.schedule, problem, disturbed)], (-1, 2)).mean(axis=1)
         for trial in dict.fromkeys([*trials, *rivals])
     }
+    averages = {trial: float(times.mean()) for trial, times in samples.items()}
+
+    def leads_clearly(trial: Trial, rival: Trial) -> bool:
+        error = np.std(samples[trial] - samples[rival]) / math.sqrt(max(len(samples[trial]) - 1, 1))
+        return bool(averages[trial] + 2 * error < averages[rival])
+
     limit = min([min(averages.values()) * _CLOSE_ENOUGH, *(averages[rival] * TIE for rival in rivals)])
-    return [trial for trial in trials if averages[trial] <= limit] or [min(trials, key=averages.__getitem__)]
+    robust = [trial for trial in trials if averages[trial] <= limit] or [min(trials, key=averages.__getitem__)]
+    return [trial for trial in robust if all(leads_clearly(trial, rival) for rival in rivals)] or robust
 
 
 def _disturbed_costs(problem: Problem) -> Iterator[list[Cost]]:
