@@ -225,9 +225,6 @@ class TiledGemm(Carrier):
             size_k, weights = element.tensor.shape[2], element.tensor.size * staged.itemsize
         traced: list[Body] = []
 
-        def fetched(vector: int = 1, row: int = 1) -> float:
-            return fetched_by_lanes(traced[-1], size_k, extent, vector, row) / (self.shape[0] * extent * self.size_k)
-
         def trace(into: Kernel, vector_width: int, copying: bool = True) -> bool:
             """Whether the operand is memory that can be copied as it is, `vector_width` elements at a time."""
             traced.append(body := Body(into, vector_width, self.shape[0] * extent * size_k))
@@ -250,18 +247,18 @@ class TiledGemm(Carrier):
             if width > 1 and size_k % width == 0 and kernel.attempt(partial(trace, vector_width=width)):
                 (access,) = traced[-1].loads.values()
                 loading = "Packed" if weights else "Rounded" if access.storage.dtype == TF32_READY else "Direct"
-                each = fetched(vector=8 * parts, row=4 // parts)
+                each = self._fetched(traced[-1], size_k, extent, vector=8 * parts, row=4 // parts)
                 return loading + suffix, GemmOperand(each, weights, computed=kernel.step.target.arch < 80)
         trace(kernel, 4, copying=False)
         loading = "ComputedAlongK" if isinstance(element, BlockWeights) else computed_loading(traced[-1])
-        each = fetched(vector=2 * chunk, row=16 // chunk) if loading == "ComputedAlongK" else fetched(row=WARP)
+        lanes = (2 * chunk, 16 // chunk) if loading == "ComputedAlongK" else (1, WARP)
+        each = self._fetched(traced[-1], size_k, extent, *lanes)
         return loading, GemmOperand(each, 0, computed=True)
 
-
-def fetched_by_lanes(body: Body, size_k: int, rows: int, vector: int, row: int) -> int:
-    """An operand's bytes of sectors, if a warp takes so many vectors of so many rows. Lanes past its edges are idle."""
-    body.lanes = {"vector": min(vector, ceil_div(size_k, body.vector_width)), "row": min(row, rows)}
-    return body.requested_bytes()
+    def _fetched(self, body: Body, size_k: int, rows: int, vector: int, row: int) -> float:
+        """Bytes of sectors for each element, if a warp takes so many vectors of so many rows. Spare lanes are idle."""
+        body.lanes = {"vector": min(vector, ceil_div(size_k, body.vector_width)), "row": min(row, rows)}
+        return body.requested_bytes() / (self.shape[0] * rows * self.size_k)
 
 
 def computed_loading(body: Body) -> str:

@@ -23,15 +23,7 @@ from opara_onnx.codegen.ir.scalar import add, argument, cast, guarded, multiply,
 from opara_onnx.codegen.ir.sectors import WARP
 from opara_onnx.codegen.ir.tensor import Core, FusionRoot, Tensor, compute, elementwise
 from opara_onnx.codegen.ir.value import Condition, Value, current, literal
-from opara_onnx.codegen.templates.gemm import (
-    Element,
-    Matrices,
-    TiledGemm,
-    computed_loading,
-    fetched_by_lanes,
-    gemm,
-    is_gemv,
-)
+from opara_onnx.codegen.templates.gemm import Element, Matrices, TiledGemm, computed_loading, gemm, is_gemv
 from opara_onnx.codegen.templates.gemv import gemv
 from opara_onnx.codegen.templates.gemv_weights import DenseWeights
 from opara_onnx.codegen.templates.tiles import GemmOperand
@@ -170,9 +162,6 @@ class IntegerGemm(TiledGemm):
 
         traced: list[Body] = []
 
-        def fetched(vector: int = 1, row: int = 1) -> float:
-            return fetched_by_lanes(traced[-1], size_k, extent, vector, row) / (self.shape[0] * extent * self.size_k)
-
         def trace(into: Kernel, vector_width: int, copying: bool = True) -> bool:
             """Whether the operand is memory that can be copied as it is, `vector_width` bytes at a time."""
             traced.append(body := Body(into, vector_width, self.shape[0] * extent * size_k))
@@ -193,9 +182,10 @@ class IntegerGemm(TiledGemm):
 
         for parts, loading in ((1, "Packed" if weights else "Direct"), (2, "DirectPairs"), (4, "DirectWords")):
             if size_k % (width := _CHUNK // parts) == 0 and kernel.attempt(partial(trace, vector_width=width)):
-                each = fetched(vector=8 * parts, row=4 // parts)
+                each = self._fetched(traced[-1], size_k, extent, vector=8 * parts, row=4 // parts)
                 return loading, GemmOperand(each, weights, computed=kernel.step.target.arch < 80)
         trace(kernel, 4, copying=False)
         loading = computed_loading(traced[-1])
-        each = fetched(vector=WARP) if loading == "ComputedAlongK" else fetched(row=WARP)
+        lanes = (WARP, 1) if loading == "ComputedAlongK" else (1, WARP)
+        each = self._fetched(traced[-1], size_k, extent, *lanes)
         return loading, GemmOperand(each, 0, computed=True)
